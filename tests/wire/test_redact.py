@@ -1,12 +1,15 @@
 """What is masked, and what is left readable."""
 
 import json
+import random
+import re
 from urllib.parse import quote
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from oncegate.wire import redact as module
 from oncegate.wire.redact import MASK, Redactor
 
 SECRET = 'Zq7/"p+w ü&K3y-value'
@@ -92,6 +95,32 @@ def test_a_right_guess_at_a_secrets_start_is_treated_like_a_wrong_one(length, cu
 def test_secrets_that_shorten_a_long_text_do_not_bring_a_cut_one_into_view():
     for pad in range(len(SECRET)):
         assert "Z" not in excerpt("." * pad + SECRET * 2000, 17_000)
+
+
+def test_the_quick_look_for_hints_lets_nothing_through_that_would_be_masked(monkeypatch):
+    starts = (
+        "://u: Bearer~ Basic~ eyJaaaaaa.aaaaaa. AKIA ASIA AIza sk- sk_live_ rk_test_ ghp_ ghr_ "
+        "github_pat_ glpat- xoxb- og_ ogr_ -----BEGIN~PRIVATE~KEY----- AUTHORIZATION Cookie passwd password "
+        "\u017fecret api-key accessKey private_key s\u0131gnature token pagetoken plain"
+    )
+    chance, texts = random.Random(1), []
+    for start in starts.split():
+        for middle in ("", "=", ": ", '":"'):
+            for end in ("Q7" * 8, "Q7" * 16 + "@", "known-value"):
+                before = chance.choice(["", "", "a ", "\\n"])
+                text = f"{before}{start.replace('~', ' ')}{middle}{end}"
+                texts.append(f'{{"{text}}}"}}' if middle == '":"' else f'["{text}"]')
+    texts.append('["\\u0073k-aaaaaaaaaaaaaaaa"]')
+
+    def masked():
+        return [
+            (module.redact(t, ["known-value"]), module.redact_json(t.encode(), ["known-value"]))
+            for t in texts
+        ]
+
+    quickly = masked()
+    monkeypatch.setattr(module, "_HINT", re.compile(""))
+    assert quickly == masked()
 
 
 def test_json_stays_valid_and_keeps_its_numbers():

@@ -40,8 +40,11 @@ _SHAPES = [
     ),
     re.compile(r"()-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[^-]*+"),
 ]
-# Each shape has one of these, and most names and values have none.
-_MAY_HOLD_A_SHAPE = re.compile(r"[-_.:= ]|A[KS]IA|AIza")
+# Each shape and each secret's name has one of these, and most texts have none.
+_HINT = re.compile(
+    rf"(?i:{_SECRET_NAME})|://|Bearer |Basic |eyJ|A[KS]IA|AIza|sk-|k_live_|k_test_|gh[pousr]_|github_pat_"
+    r"|glpat-|xox|og[a-z]?_|-BEGIN "
+)
 _STRING = re.compile(r'(?P<string>"(?:[^"\\]++|\\.)*+")(?P<colon>\s*+:\s*+)?')
 
 
@@ -112,7 +115,7 @@ def redact(text: str, known: Sequence[str] = ()) -> str:
     """Only whole secrets match. If a part did, whoever writes the text could guess one piece by piece."""
     for secret in known:
         text = text.replace(secret, MASK)
-    if not _MAY_HOLD_A_SHAPE.search(text):
+    if not _HINT.search(text):
         return text
     for shape in _SHAPES:
         text = shape.sub(_masked, text)
@@ -136,7 +139,9 @@ def excerpt(text: str, limit: int, known: Sequence[str] = (), *, cut: bool = Fal
 
 def redact_json(data: Buffer, known: Sequence[str] = ()) -> bytes:
     """Redact each string of a valid JSON text, and leave the rest as written."""
-    secret_at = -1
+    source, secret_at = text(data), -1
+    if not ("\\" in source or _HINT.search(source) or any(secret in source for secret in known)):
+        return source.encode()
 
     def replace(found: re.Match[str]) -> str:
         nonlocal secret_at
@@ -146,7 +151,7 @@ def redact_json(data: Buffer, known: Sequence[str] = ()) -> bytes:
             secret_at = found.end()
         return found[0] if clean == value else json.dumps(clean) + (found["colon"] or "")
 
-    return _STRING.sub(replace, text(data)).encode()
+    return _STRING.sub(replace, source).encode()
 
 
 def _masked(found: re.Match[str]) -> str:
