@@ -24,6 +24,7 @@ from oncegate.errors import Refusal
 from oncegate.hosts import connection
 from oncegate.hosts.errors import StartError
 from oncegate.hosts.server import folder, setup
+from oncegate.hosts.server.core import OneCore
 from oncegate.hosts.server.server import Server
 
 _DRAIN_S = 120
@@ -80,8 +81,10 @@ def serve(
             server.start()
 
         _welcome(server, public_url or server.url, file, keys.agent_keys["demo"] if sample else None)
+        core = OneCore()
         while not signals:
             time.sleep(_LOOK_S if watch else 0.1)
+            core.keep()
             if watch and source and source.was_saved():
                 _reapply(server, source, keys.url)
         server.stop()

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 from typing import Any, cast
@@ -65,6 +66,8 @@ class Process(Shared):
         inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         # Ctrl-C is for the gateway, which lets calls end.
         apart: dict[str, Any] = {"start_new_session": True}
+        if sys.platform == "linux":
+            apart["preexec_fn"] = partial(_run_on, os.sched_getaffinity(os.getpid()))
         try:
             self.reaper = await asyncio.create_subprocess_exec(
                 sys.executable, "-IS", reaper.__file__, mark, stdin=PIPE, stdout=DEVNULL, env={}, **apart
@@ -198,6 +201,12 @@ class _Written(Exchange):
             lines = work.app.redactor.last_lines(said.decode(errors="replace"), cut=cut, also=work.hidden)
             seen["process"] = {"exit_status": status, "stderr": lines}
         return seen
+
+
+def _run_on(cores: set[int]) -> None:
+    """In the child. The thread that started it may be kept to one core, which it would inherit."""
+    with suppress(OSError):  # Where a sandbox forbids this, no thread is.
+        os.sched_setaffinity(0, cores)
 
 
 def _line(message: bytes) -> bytes:
