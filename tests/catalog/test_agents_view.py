@@ -102,6 +102,8 @@ def test_odd_argument_names_are_listed_safely_and_sent_as_the_upstream_wrote_the
     assert texts(site.a.tool("crm__find", {"due_gt": 2})) == ["done"]
     assert b'{"due<":1.50,"tags[]":[{"tags":1e2}]}' in crm.seen()[0].body
     assert crm.seen()[1].params["arguments"] == {"due>": 2}
+    twice = site.a.post("/v1/calls", content=b'{"tool":"crm__find","arguments":{"due_lt":1,"due_lt":2}}')
+    assert (twice.status_code, "twice" in twice.json()["message"], len(crm.seen())) == (400, True, 2)
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)

@@ -87,6 +87,7 @@ class Host:
     streams: bool = False
     starts_processes: bool = False
     has_extras: bool = False  # It runs with whatever extras are installed. The AWS layer has none.
+    has_one_log: bool = False  # Requests and jobs write to the same log.
     cold_starts: bool = True  # A job may have to wait for a new instance.
     has_environment: bool = True  # Whoever runs it can give it variables, for `env:` secrets.
     worker_memory_mb: int | None = None  # Where one job has a fixed amount.

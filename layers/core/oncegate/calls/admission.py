@@ -22,7 +22,6 @@ from oncegate.host import DAY_MS, Crashed, NoReply, StillRunning
 from oncegate.store import calls, client_requests
 from oncegate.store.calls import CallRecord
 from oncegate.wire.clients import Client
-from oncegate.wire.json import Malformed, canonical
 from oncegate.wire.redact import excerpt
 
 MAX_KEY_LENGTH = 1024
@@ -175,12 +174,14 @@ def follow(app: App, caller: Caller, answer: Answer) -> Answer:
 
 def collect(app: App, caller: Caller, record: CallRecord) -> None:
     """The last step before a reply. If that is sure to arrive, the next identical write is a new action."""
+    if not (record.untold(app.clock.now_ms()) and record.ended) or record.never_ran:
+        return
 
     def listens() -> bool:
         return app.clock.now_ms() - caller.arrived_ms <= caller.patience_ms and not caller.gone()
 
     with suppress(Unavailable):  # At worst, a twin gets this outcome too, with a notice.
-        if not record.ended or record.never_ran or not record.untold(app.clock.now_ms()) or not listens():
+        if not listens():
             return
         if (
             caller.handle
@@ -259,6 +260,7 @@ def with_result(app: App, answer: Answer, limit: int) -> Answer:
 def _restored(request: Request, target: Target) -> Request:
     if not target.renamed:
         return request
+    identity.spelled(request.arguments)  # Renaming would hide a repeated key from the fingerprint's check.
     return replace(request, arguments=target.restore(request.arguments.encode()).decode())
 
 
@@ -269,13 +271,7 @@ def _checked(request: Request) -> Request:
         raise Refusal("invalid_request", f"A timeout must be from 1 to {MAX_TIMEOUT_MS:,} ms.")
     if not request.arguments.startswith("{"):
         raise Refusal("invalid_request", "arguments: must be a JSON object.")
-    try:
-        canonical(request.arguments.encode())
-        return (
-            replace(request, round=canonical(request.round.encode()).decode()) if request.round else request
-        )
-    except Malformed as error:
-        raise Refusal("invalid_request", f"arguments: {error}. Nothing was sent.") from None
+    return replace(request, round=identity.spelled(request.round).decode()) if request.round else request
 
 
 def _admit(app: App, config: Config, caller: Caller, request: Request, target: Target) -> Call:
@@ -332,7 +328,8 @@ def _hand_over(app: App, caller: Caller, call: Call) -> Answer:
         raise
     except Exception as error:
         return Answer(_out_of_reach(app, own, error))
-    app.log.info("call answered", call_id=record.call_id, status=record.status)
+    if not (record.ended and app.host.has_one_log):  # There, its worker has just said as much.
+        app.log.info("call answered", call_id=record.call_id, status=record.status)
     # A claim keeps the arrival time of a placeholder, whose request has been told of this call already.
     resent = (own.nonce, own.arrived_ms) != (call.nonce, call.arrived_ms)
     notice: str | None = own.bound_reason or "joined" if record.call_id != own.call_id else None

@@ -12,7 +12,7 @@ from oncegate.config.model import Config
 from oncegate.errors import Refusal, Unavailable
 from oncegate.store import calls
 from oncegate.store.calls import CallRecord
-from oncegate.wire.json import canonical, dumps
+from oncegate.wire.json import Malformed, canonical, dumps
 
 REJECTED_MS = 600_000
 _WITH_SESSION_MS = 60_000
@@ -25,7 +25,15 @@ def digest(*parts: str | int | None) -> str:
 
 
 def fingerprint(method: str, upstream: str, name: str, arguments: str) -> str:
-    return hashlib.sha256(dumps([method, upstream, name]) + canonical(arguments.encode())).hexdigest()
+    return hashlib.sha256(dumps([method, upstream, name]) + spelled(arguments)).hexdigest()
+
+
+def spelled(arguments: str) -> bytes:
+    """Refuses what has no one spelling, such as an object that holds a key twice."""
+    try:
+        return canonical(arguments.encode())
+    except Malformed as error:
+        raise Refusal("invalid_request", f"arguments: {error}. Nothing was sent.") from None
 
 
 def identify(who: Principal, request: Request, fingerprint: str, read: bool, nonce: str) -> Identity:

@@ -299,11 +299,12 @@ def position(record: CallRecord) -> str:
 
 
 def listed(record: CallRecord) -> Item:
+    call_id, place = record.call_id, position(record)
     return {
-        "feed_pk": f"calls#{shard(record.call_id, FEED_SHARDS)}",
-        "feed_sk": position(record),
-        "scope_pk": f"calls#{record.whose}#{shard(record.call_id, AGENT_SHARDS)}",
-        "scope_sk": position(record),
+        "feed_pk": f"calls#{shard(call_id, FEED_SHARDS)}",
+        "feed_sk": place,
+        "scope_pk": f"calls#{record.whose}#{shard(call_id, AGENT_SHARDS)}",
+        "scope_sk": place,
     }
 
 

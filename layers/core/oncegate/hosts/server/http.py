@@ -9,7 +9,7 @@ import os
 import socket
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -327,8 +327,7 @@ class _Reply:
     def __init__(self, send: Send, connection: _Connection) -> None:
         self._send, self._connection = send, connection
         self._loop, self.drop = connection.loop, connection.drop
-        self._taken: deque[Message | Response] = deque()
-        self._more: asyncio.Future[None] | None = None
+        self._taken: asyncio.Queue[Message | Response] = asyncio.Queue()
         self._streaming = False
         self._unsent_bytes = 0
 
@@ -345,15 +344,11 @@ class _Reply:
             self._loop.call_soon_threadsafe(self._take, message)
 
     async def relay(self) -> Response:
-        while True:
-            if not self._taken:
-                self._more = self._loop.create_future()
-                await self._more
-            if isinstance(message := self._taken.popleft(), Response):
-                return message
+        while not isinstance(message := await self._taken.get(), Response):
             self._streaming = True
             await self._sent(message)
             self._unsent_bytes -= len(message.get("body", b""))
+        return message
 
     async def end(self, response: Response) -> None:
         head = []
@@ -371,9 +366,7 @@ class _Reply:
                 self.drop()
                 return
             self._unsent_bytes += len(message.get("body", b""))
-        self._taken.append(message)
-        if self._more and not self._more.done():
-            self._more.set_result(None)
+        self._taken.put_nowait(message)
 
     async def _sent(self, *messages: Message) -> None:
         for message in messages:

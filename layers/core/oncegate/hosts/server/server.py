@@ -72,6 +72,7 @@ class Server:
             streams=True,
             starts_processes=True,
             has_extras=True,
+            has_one_log=True,
             cold_starts=False,
             own_url=self.url,
         )
