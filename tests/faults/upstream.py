@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 
 from msgspec.structs import replace
 
@@ -77,6 +78,9 @@ class Connector:
         return Listing(revision="2025-11-25", capabilities={"tools": {}}, tools=tools)
 
     def send(self, request, channel):
+        return SimpleNamespace(result=partial(self._outcome, request, channel))
+
+    def _outcome(self, request, channel):
         world, operation = self._world, "get" if request.read else "send"
         world.pause("before", "upstream", operation)
         now_ms = self._app.clock.now_ms()

@@ -5,11 +5,14 @@ import socket
 import threading
 import time
 from contextlib import ExitStack, closing, suppress
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
 
+from oncegate.calls import execute
+from oncegate.errors import Unavailable
 from oncegate.host import Clock
 from oncegate.hosts.server import http, services
 from oncegate.store.backends import sqlite
@@ -126,6 +129,74 @@ def test_past_the_limit_of_calls_the_answer_is_503_and_nothing_is_sent(gateway, 
     assert [client.outcome(call["call_id"])["status"] for call in held] == ["succeeded"] * 2
     assert upstream.executions(tag) == 2
     assert eventually(lambda: client.call("up__write", arguments, key=tag).is_success)
+
+
+@pytest.fixture
+def handed_over(gateway, monkeypatch):
+    """The work that a request's thread gave to another. With `refuse`, the system has no thread for it."""
+    start, seen = services.Threads.start, SimpleNamespace(count=0, refuse=False)
+
+    def watched(threads, work):
+        if threading.current_thread().name != "http":
+            seen.count += 1
+            if seen.refuse:
+                raise Unavailable("another thread", "the system allows no more")
+        start(threads, work)
+
+    assert agent(gateway).call("up__read").is_success  # Its tools are listed by now.
+    monkeypatch.setattr(services.Threads, "start", watched)
+    yield seen
+    eventually(lambda: not gateway.app.jobs.running)
+
+
+@pytest.mark.parametrize(
+    ("tool", "then", "wait_ms", "threads"),
+    [
+        ("write", "", 25_000, 0),
+        ("write", "", 9000, 1),
+        ("write", "reset", 25_000, 1),
+        ("large", "", 25_000, 1),
+    ],
+)
+def test_a_call_leaves_its_requests_thread_if_it_may_outlast_the_wait(
+    gateway, handed_over, tag, tool, then, wait_ms, threads
+):
+    call = agent(gateway).call(f"up__{tool}", {"tag": tag, "then": then}, key=tag, wait_ms=wait_ms).json()
+    assert (call["status"], handed_over.count) == ("failed" if then else "succeeded", threads)
+
+
+def test_a_call_that_began_on_its_requests_thread_outlives_the_wait(gateway, upstream, tag, monkeypatch):
+    begun, begin = [], execute.begin
+    monkeypatch.setattr(execute, "_BRIEF_MS", 0)
+    monkeypatch.setattr(execute, "begin", lambda *given: begun.append(given) or begin(*given))
+    client = agent(gateway)
+    call = client.call("up__write", {"tag": tag, "then": "hold"}, key=tag, wait_ms=2000).json()
+    assert (call["status"], len(begun)) == ("running", 1)
+    upstream.release(tag)
+    assert client.outcome(call["call_id"])["status"] == "succeeded"
+    assert upstream.executions(tag) == 1
+
+
+def test_for_lack_of_a_thread_a_call_is_refused_only_before_it_is_sent(gateway, upstream, handed_over, tag):
+    handed_over.refuse, arguments = True, {"tag": tag, "then": "reset"}
+    refused = agent(gateway).call("up__write", arguments, key=tag, wait_ms=0)
+    assert (refused.status_code, upstream.executions(tag)) == (503, 0)
+    call = agent(gateway).call("up__write", arguments, key=tag).json()
+    assert (call["error"]["code"], call["effect"], upstream.executions(tag)) == (
+        "connection_lost",
+        "unknown",
+        1,
+    )
+
+
+def test_a_fault_after_the_send_on_a_requests_thread_is_no_refusal(
+    gateway, upstream, handed_over, tag, monkeypatch
+):
+    monkeypatch.setattr(execute, "save_result", lambda *_: 1 / 0)
+    for _ in range(2):
+        call = agent(gateway).call("up__write", {"tag": tag}, key=tag).json()
+        assert (call["status"], call["effect"], upstream.executions(tag)) == ("lost", "unknown", 1)
+    assert handed_over.count == 0
 
 
 def test_agents_that_fill_their_requests_leave_room_for_operators(gateway, monkeypatch):

@@ -66,7 +66,7 @@ def send(app, upstream, tool="work", arguments=None, *, called="up", **changes):
         "max_response_bytes": 100_000_000,
         "read": False,
     }
-    return app.connectors(app, called, upstream).send(Request(**request | changes), channel)
+    return app.connectors(app, called, upstream).send(Request(**request | changes), channel).result()
 
 
 class Connected(Scripted):

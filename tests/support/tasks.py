@@ -43,7 +43,7 @@ class Tools:
 
     def send(self, request, channel):
         self.sent.append(json.loads(bytes(request.arguments)))
-        return Outcome("succeeded", "executed", result=Raw(b'{"content":[]}'))
+        return SimpleNamespace(result=lambda: Outcome("succeeded", "executed", result=Raw(b'{"content":[]}')))
 
 
 class World:

@@ -6,7 +6,7 @@ A request is a server span, and each send a client span. Context passes from one
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -25,7 +25,7 @@ from opentelemetry.util.re import parse_env_headers
 from oncegate import __version__
 from oncegate.app import App
 from oncegate.config.model import Upstream
-from oncegate.connectors.interface import Channel, Connector, Outcome, Request
+from oncegate.connectors.interface import Channel, Connector, Outcome, Request, Sending
 from oncegate.store.calls import CallRecord
 from oncegate.wire.json import dumps, loads, members, text
 
@@ -59,7 +59,7 @@ class Tracer:
 
     @contextmanager
     def serving(self, name: str, carrier: Mapping[str, Any], attributes: Mapping[str, Any]) -> Iterator[None]:
-        with self._span(name, SpanKind.SERVER, carrier, attributes):
+        with _within(self._span(name, SpanKind.SERVER, carrier, attributes), end=True):
             yield
 
     def name(self, method: str, target: str) -> None:
@@ -96,27 +96,17 @@ class Tracer:
 
         return traced
 
-    def send(self, to: "_Traced", request: Request, channel: Channel) -> Outcome:
+    def send(self, to: "_Traced", request: Request, channel: Channel) -> Sending:
         name, attributes = _described(request.method, request.name)
         attributes["oncegate.upstream"] = to.name
         attributes["network.transport"] = "pipe" if to.upstream.command else "tcp"
         if (url := urlsplit(to.upstream.url)).hostname:
             port = url.port or (443 if url.scheme == "https" else 80)
             attributes |= {"server.address": url.hostname, "server.port": port}
-        with self._span(name, SpanKind.CLIENT, request.meta, attributes) as span:
+        with _within(self._span(name, SpanKind.CLIENT, request.meta, attributes), end=False) as span:
             carried = self._carried()
-            request = replace(
-                request, meta={**request.meta, **carried}, headers={**request.headers, **carried}
-            )
-            outcome: Outcome = to.connector.send(request, channel)
-            span.set_attribute("oncegate.effect", outcome.effect)
-            if outcome.code:
-                code = outcome.code
-                with suppress(KeyError, ValueError, TypeError):
-                    code = str(int(loads(members(outcome.rpc_error or b"{}")["code"])))
-                    span.set_attribute("rpc.status_code", code)
-                self.failed(code)
-            return outcome
+        request = replace(request, meta={**request.meta, **carried}, headers={**request.headers, **carried})
+        return _TracedSending(self, span, to.connector.send(request, channel))
 
     def flush(self) -> None:
         """Before the process may be frozen. Nobody waits while the collector still owes an earlier answer."""
@@ -129,15 +119,11 @@ class Tracer:
         self.flush()
         threading.Thread(target=self._provider.shutdown, name="spans", daemon=True).start()
 
-    @contextmanager
     def _span(
         self, name: str, kind: SpanKind, carrier: Mapping[str, Any], attributes: Mapping[str, Any]
-    ) -> Iterator[Span]:
+    ) -> Span:
         parent = self._w3c.extract({k: v for k, v in carrier.items() if isinstance(v, str)}, Context())
-        with self._tracer.start_as_current_span(
-            name, parent, kind, attributes, record_exception=False, set_status_on_exception=False
-        ) as span:
-            yield span
+        return self._tracer.start_span(name, parent, kind, attributes)
 
     def _carried(self) -> dict[str, str]:
         carrier: dict[str, str] = {}
@@ -152,7 +138,7 @@ class _Traced:
     name: str
     upstream: Upstream
 
-    def send(self, request: Request, channel: Channel) -> Outcome:
+    def send(self, request: Request, channel: Channel) -> Sending:
         return self.tracer.send(self, request, channel)
 
     def __getattr__(self, name: str) -> Any:
@@ -163,6 +149,31 @@ class _TracedSubscribable(_Traced):
     def subscribe(self, *arguments: Any, **options: Any) -> Any:
         """Spelt out, since `isinstance` with a protocol does not ask `__getattr__`."""
         return self.connector.subscribe(*arguments, **options)
+
+
+@dataclass(frozen=True)
+class _TracedSending:
+    tracer: Tracer
+    span: Span
+    sending: Sending
+
+    def peek(self, wait_s: float) -> Outcome | None:
+        return self.sending.peek(wait_s)
+
+    def result(self) -> Outcome:
+        with _within(self.span, end=True) as span:
+            outcome = self.sending.result()
+            span.set_attribute("oncegate.effect", outcome.effect)
+            if code := outcome.code:
+                with suppress(KeyError, ValueError, TypeError):
+                    code = str(int(loads(members(outcome.rpc_error or b"{}")["code"])))
+                    span.set_attribute("rpc.status_code", code)
+                self.tracer.failed(code)
+            return outcome
+
+
+def _within(span: Span, *, end: bool) -> AbstractContextManager[Span]:
+    return trace.use_span(span, end, record_exception=False, set_status_on_exception=False)
 
 
 def _described(method: str, target: str) -> tuple[str, dict[str, Any]]:

@@ -7,9 +7,12 @@ whose action may have run gets that outcome, whatever has been forbidden since.
 import hashlib
 import re
 import secrets
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from oncegate.app import App
@@ -17,7 +20,7 @@ from oncegate.calls import identity, payloads, transitions
 from oncegate.calls.model import Answer, Approved, Call, Request
 from oncegate.config.model import Config, ToolPolicy
 from oncegate.connectors import credentials, interface
-from oncegate.connectors.interface import Channel, Outcome
+from oncegate.connectors.interface import Channel, Outcome, Sending
 from oncegate.errors import Problem, Refusal, Unavailable
 from oncegate.results.outline import outline
 from oncegate.store import call_index, calls, client_requests
@@ -28,6 +31,8 @@ from oncegate.wire.json import Raw, dumps, loads, members, text
 # How long to keep trying the last write. A waiting caller can take the outcome from our reply instead.
 _PERSIST_WATCHED_MS = 3000
 _PERSIST_ALONE_MS = 45_000
+# A caller's thread is let go this long before its wait ends. No step that it takes for the job lasts longer.
+_BRIEF_MS = 10_000
 # By then every call that began before a cancellation has made itself known.
 _CANCEL_SETTLES_MS = 1300
 # Above these a blob is cheaper: it costs what 8 KB written to a record do. Arguments are written two or three
@@ -42,8 +47,42 @@ _LINK = re.compile(rb'"resource_link"')
 _DISALLOWED = "The configuration no longer allows this call."
 
 
+class _Sent(Struct, frozen=True):
+    """A call that is on its way. `job` is None for an approved one, which has nobody waiting for it."""
+
+    config: Config
+    record: CallRecord
+    request: Request
+    sending: Sending
+    channel: Channel
+    job: Call | None
+
+
 def execute(app: App, job: Call) -> Answer:
     """A record that is `refused` in the reply means that this job sent nothing."""
+    sent = _claim_and_send(app, job)
+    return sent if isinstance(sent, Answer) else _conclude(app, sent)
+
+
+def may_begin(app: App, job: Call) -> bool:
+    return app.clock.now_ms() < job.wait_until_ms - _BRIEF_MS
+
+
+def begin(app: App, job: Call) -> Answer | Callable[[], Answer]:
+    """As much of `execute` as the caller's own thread can do in time. Any rest that it returns must be done.
+
+    That is all of a small success. Progress, a large result or a doubt may take longer than the caller waits.
+    """
+    sent = _claim_and_send(app, job)
+    if isinstance(sent, Answer):
+        return sent
+    outcome = sent.sending.peek(max(job.wait_until_ms - _BRIEF_MS - app.clock.now_ms(), 0) / 1000)
+    if outcome and outcome.status == "succeeded" and len(outcome.result or b"") <= _RESULT_BYTES:
+        return _conclude(app, sent)
+    return partial(_conclude, app, sent)
+
+
+def _claim_and_send(app: App, job: Call) -> Answer | _Sent:
     owner, arguments = secrets.token_hex(16), job.request.arguments
     tried: list[CallRecord] = []
 
@@ -78,11 +117,7 @@ def execute(app: App, job: Call) -> Answer:
         app.log.warning("call refused", agent=job.agent, code=problem.code)
         return Answer(_release(app, job, tried[-1] if tried else None, problem))
     channel = _Watch(app, config, record, job.handle if job.request.session else None, job.live or Channel())
-    try:
-        return _send(app, config, record, job.request, prepared, channel, job)
-    finally:
-        if job.live:
-            job.live.close()
+    return _send(app, config, record, job.request, prepared, channel, job)
 
 
 def execute_approved(app: App, job: Approved) -> None:
@@ -112,7 +147,8 @@ def execute_approved(app: App, job: Approved) -> None:
         code = "cancelled" if isinstance(problem, Refusal) else problem.code
         _finish(app, record, transitions.unsent(code, problem.message))
         return
-    _send(app, config, record, request, sent, _Watch(app, config, record, None, Channel()), None)
+    channel = _Watch(app, config, record, None, Channel())
+    _conclude(app, _send(app, config, record, request, sent, channel, None))
 
 
 def _prepare(app: App, config: Config, policy: ToolPolicy, job: Call, record: CallRecord) -> CallRecord | Raw:
@@ -277,12 +313,21 @@ def _send(
     sent: Raw,
     channel: Channel,
     job: Call | None,
-) -> Answer:
-    """`job` is None for an approved call, which has nobody waiting for this worker."""
+) -> _Sent:
     started_ms = record.claimed_ms or 0
     late_ms = max((record.listen_until_ms or 0) - started_ms - record.timeout_ms, 0)
-    sending = outgoing(config, record, request, sent, started_ms, record.timeout_ms, late_ms)
-    outcome = app.connector(config, record.upstream, record.user).send(sending, channel)
+    message = outgoing(config, record, request, sent, started_ms, record.timeout_ms, late_ms)
+    sending = app.connector(config, record.upstream, record.user).send(message, channel)
+    return _Sent(config, record, request, sending, channel, job)
+
+
+def _conclude(app: App, sent: _Sent) -> Answer:
+    with closing(sent.channel):
+        return _record(app, sent, sent.sending.result())
+
+
+def _record(app: App, sent: _Sent, outcome: Outcome) -> Answer:
+    config, record, request, job = sent.config, sent.record, sent.request, sent.job
     if outcome.status == "input_required" and not request.capabilities:
         detail = "The upstream asked for another round of the call, which this client cannot make."
         outcome = replace(
@@ -390,6 +435,9 @@ class _Watch(Channel):
 
     def ask(self, request: Raw) -> Raw | None:
         return self._live.ask(request)
+
+    def close(self) -> None:
+        self._live.close()
 
     def overdue(self, outcome: Outcome) -> None:
         with suppress(Unavailable):  # The call is then taken for lost, and our answer corrects that too.

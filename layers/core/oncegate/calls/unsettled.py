@@ -154,7 +154,7 @@ def _resend(
         return record
     app.log.count("Resends")
     sending = execute.outgoing(config, record, request, sent, now, timeout_ms, listen_ms - timeout_ms)
-    outcome = app.connector(config, record.upstream, record.user).send(sending, Channel())
+    outcome = app.connector(config, record.upstream, record.user).send(sending, Channel()).result()
     if outcome.status != "succeeded" or outcome.result is None:
         return transitions.resend_failed(app, record, outcome, over=not _passing(outcome))
     limit = config.agents[record.agent].result_limit()

@@ -72,7 +72,7 @@ def _ask(app: App, config: Config, record: CallRecord, verify: Verify) -> Findin
         read=True,
         header_params=target.header_params,
     )
-    outcome = app.connector(config, record.upstream, record.user).send(request, Channel())
+    outcome = app.connector(config, record.upstream, record.user).send(request, Channel()).result()
     if outcome.status != "succeeded" or outcome.result is None:
         return Finding(None, f"The read `{verify.tool}` failed: {outcome.detail or outcome.status}")
     answer = expressions.parsed(outcome.result)

@@ -90,12 +90,22 @@ class Channel:
         """Put an elicitation or sampling request to the client. None if it cannot answer in this call.
 
         Both are whole JSON-RPC messages, and the response's id is ignored. It has a thread of its own, and
-        may still be waiting when `send` returns.
+        may still be waiting when the outcome is known.
         """
         return None
 
     def close(self) -> None:
         """The engine says that the call is over, so that no question stays open."""
+
+
+class Sending(Protocol):
+    """A call that is on its way. It may pass from one thread to another, and some thread must see it out."""
+
+    def peek(self, wait_s: float) -> Outcome | None:
+        """The outcome, if it comes in that time, and before anything that the channel must hear."""
+
+    def result(self) -> Outcome:
+        """Once. Serves the channel until the outcome is known, and never raises."""
 
 
 class Connector(Protocol):
@@ -104,8 +114,8 @@ class Connector(Protocol):
     def list(self, timeout_ms: int) -> Listing:
         """Blocks, and never raises."""
 
-    def send(self, request: Request, channel: Channel) -> Outcome:
-        """Send it at most once. Blocks until the outcome is known, and never raises."""
+    def send(self, request: Request, channel: Channel) -> Sending:
+        """Send it at most once. Never raises."""
 
 
 class Subscription(Struct, frozen=True):

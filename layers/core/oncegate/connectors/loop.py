@@ -3,14 +3,17 @@
 import asyncio
 import sys
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, TypeVar
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 _CLOSING_S = 10
+
+Chores = SimpleQueue[Callable[[], None] | None]
 
 
 class Loop:
@@ -51,6 +54,35 @@ class Loop:
         if self._running:
             self.run(_cancel_all())
             self._running.call_soon_threadsafe(self._running.stop)
+
+
+class Errand(Generic[T]):
+    """Work on the loop, whose `chores` are done by the thread that asks for its result, and then `last`."""
+
+    def __init__(
+        self, loop: Loop, work: Coroutine[Any, Any, T], chores: Chores, last: Callable[[], None]
+    ) -> None:
+        self._chores, self._last = chores, last
+        self._peeked: list[Callable[[], None] | None] = []
+        self._started: list[asyncio.Task[T]] = []
+        loop.events.call_soon_threadsafe(self._start, loop, work)
+
+    def peek(self, wait_s: float) -> T | None:
+        try:
+            self._peeked = self._peeked or [self._chores.get(timeout=wait_s)]
+        except Empty:
+            return None
+        return None if self._peeked[0] else self._started[0].result()
+
+    def result(self) -> T:
+        while chore := self._peeked.pop() if self._peeked else self._chores.get():
+            chore()
+        self._last()
+        return self._started.pop().result()
+
+    def _start(self, loop: Loop, work: Coroutine[Any, Any, T]) -> None:
+        self._started.append(loop.begin(work))
+        self._started[0].add_done_callback(lambda _: self._chores.put(None))
 
 
 def _serve(events: asyncio.AbstractEventLoop) -> None:

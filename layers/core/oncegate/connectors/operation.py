@@ -11,7 +11,6 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
-from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
 
@@ -20,8 +19,8 @@ from msgspec.structs import replace
 from oncegate.app import App
 from oncegate.config.model import Upstream
 from oncegate.connectors import credentials
-from oncegate.connectors.interface import Channel, Listing, Outcome, Request
-from oncegate.connectors.loop import Loop
+from oncegate.connectors.interface import Channel, Listing, Outcome, Request, Sending
+from oncegate.connectors.loop import Chores, Errand, Loop
 from oncegate.errors import Unavailable
 from oncegate.wire.json import Raw
 
@@ -62,13 +61,13 @@ class BaseConnector(ABC):
     @abstractmethod
     async def call(self, work: "Operation", request: Request) -> Outcome: ...
 
-    def send(self, request: Request, channel: Channel) -> Outcome:
+    def send(self, request: Request, channel: Channel) -> Sending:
         work = Operation(self.app, self.name, self.upstream, request, channel)
-        return work.run(work.conduct(lambda: self.call(work, request)))
+        return work.start(work.conduct(lambda: self.call(work, request)))
 
     def list(self, timeout_ms: int) -> Listing:
         work = Operation(self.app, self.name, self.upstream, timeout_ms)
-        return work.run(self._list(work))
+        return work.start(self._list(work)).result()
 
     async def _list(self, work: "Operation") -> Listing:
         found: Listing | None = None
@@ -158,7 +157,7 @@ class Operation:
             started_ms = request.started_ms or app.clock.now_ms()
         self._deadline_ms = started_ms + self._timeout_ms
         self._channel = channel
-        self._chores: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._chores = Chores()
         self._notifications: list[Raw] = []
         self._room = MOST_NOTIFICATION_BYTES
         self._origin = self._token = ""
@@ -175,24 +174,9 @@ class Operation:
         """By the wall clock, which a frozen process does not stop."""
         return (self._deadline_ms - self.app.clock.now_ms()) / 1000
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Do `work` on the event loop. Meanwhile this thread tells the channel what it must hear in order."""
-        loop, chores = self.app.own(Loop), self._chores
-        started: list[asyncio.Task[T]] = []
-
-        def start() -> None:
-            started.append(loop.begin(work))
-            started[0].add_done_callback(lambda _: chores.put(None))
-
-        loop.events.call_soon_threadsafe(start)
-        while chore := chores.get():
-            try:
-                chore()
-            except Exception as error:
-                self.app.log.fault("channel failed", error, upstream=self.name)
-        # A session may keep this operation for its credentials, and must not keep its result with it.
-        self.last = self.call = self.earlier = self._channel = None
-        return started.pop().result()
+    def start(self, work: Coroutine[Any, Any, T]) -> Errand[T]:
+        """Do `work` on the event loop. Whoever awaits it tells the channel what it must hear, in order."""
+        return Errand(self.app.own(Loop), work, self._chores, self._let_go)
 
     async def conduct(self, work: Callable[[], Awaitable[Outcome]]) -> Outcome:
         """Never raises. The outcome has its evidence."""
@@ -252,7 +236,7 @@ class Operation:
             work.close()
 
     def notify(self, message: Raw) -> None:
-        self._chores.put(lambda: self._pass_on(message))
+        self._tell(lambda: self._pass_on(message))
 
     async def ask(self, question: Raw) -> Raw | None:
         """On a thread of its own, since a person may take longer than the call lasts."""
@@ -353,7 +337,7 @@ class Operation:
         # Hanging up makes many servers cancel the tool halfway, so a call that was sent is heard out.
         if (channel := self._channel) and self._late_ms and self.sent and not self._interruption:
             overdue = self._documented(self._timed_out())
-            self._chores.put(lambda: channel.overdue(overdue))
+            self._tell(lambda: channel.overdue(overdue))
             await asyncio.sleep(self.remaining_s + self._late_ms / 1000)
         self.interrupt(self._timed_out())
 
@@ -367,6 +351,19 @@ class Operation:
             except Exception as error:  # The call goes on.
                 self.app.log.fault("channel failed", error, upstream=self.name)
             await asyncio.sleep(WATCH_S)
+
+    def _tell(self, tell: Callable[[], None]) -> None:
+        def chore() -> None:
+            try:
+                tell()
+            except Exception as error:
+                self.app.log.fault("channel failed", error, upstream=self.name)
+
+        self._chores.put(chore)
+
+    def _let_go(self) -> None:
+        """A session may keep this operation for its credentials, and must not keep its result with it."""
+        self.last = self.call = self.earlier = self._channel = None
 
     def _pass_on(self, message: Raw) -> None:
         listening = self.remaining_s * 1000 + self._late_ms > 0

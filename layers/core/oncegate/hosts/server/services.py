@@ -2,26 +2,33 @@
 
 import sys
 import threading
+import time
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from oncegate import worker
 from oncegate.app import App
+from oncegate.calls import execute
+from oncegate.calls.model import Answer, Call
 from oncegate.errors import Unavailable
 from oncegate.host import Clock, Crashed, Job, Level, Log, ReplyT, StillRunning, iso
 from oncegate.wire.json import dumps
+
+T = TypeVar("T")
 
 MAX_CALLS = 1024
 
 _IDLE_S = 30
 
 _Work = Callable[[], None]
+_End = Callable[[object], None]  # Takes a job's reply.
 
 
 class Threads:
@@ -56,7 +63,7 @@ class Threads:
 
 
 class Workers:
-    """Jobs, each on a thread of its own, so that it outlives the request that waits for it."""
+    """A job outlives the request that waits for it, so whatever may take long has a thread of its own."""
 
     def __init__(self, threads: Threads, app: Callable[[], App], log: Log) -> None:
         self._threads, self._app, self._log = threads, app, log
@@ -66,8 +73,15 @@ class Workers:
         self.stopping = False
 
     def run(self, job: Job[ReplyT], wait_ms: int) -> ReplyT:
+        until, app = time.monotonic() + wait_ms / 1000, self._app()
+        replies: SimpleQueue[Any] = SimpleQueue()
+        end = self._admit(job, replies.put)
+        if isinstance(job, Call) and execute.may_begin(app, job):  # It saves two changes of thread.
+            self._go_on(self._tried(partial(execute.begin, app, job)), end)
+        else:
+            self._hand_over(partial(worker.perform, app, job), end)
         try:
-            reply = self._begin(job).get(timeout=max(wait_ms, 0) / 1000)
+            reply: ReplyT | Crashed = replies.get(timeout=max(until - time.monotonic(), 0))
         except Empty:
             raise StillRunning("the wait ended") from None
         if isinstance(reply, Crashed):
@@ -75,7 +89,7 @@ class Workers:
         return reply
 
     def start(self, job: Job[Any]) -> None:
-        self._begin(job)
+        self._hand_over(partial(worker.perform, self._app(), job), self._admit(job, lambda _: None))
 
     def capacity(self) -> int | None:
         return MAX_CALLS
@@ -84,23 +98,14 @@ class Workers:
         with self._counting:
             self.stopping = True
 
-    def _begin(self, job: Job[ReplyT]) -> SimpleQueue[ReplyT | Crashed]:
-        reply: SimpleQueue[ReplyT | Crashed] = SimpleQueue()
-        calls = int(job.__struct_config__.tag == "call")
+    def _admit(self, job: Job[Any], reply: _End) -> _End:
+        calls = int(isinstance(job, Call))
 
-        def end() -> None:
+        def end(answer: object) -> None:
             with self._counting:
                 self.running -= 1
                 self._calls -= calls
-
-        def work() -> None:
-            try:
-                answer = worker.perform(self._app(), job)
-            except Exception as error:
-                self._log.fault("job failed", error)
-                answer = Crashed("the job ended with an error")
-            end()
-            reply.put(answer)
+            reply(answer)
 
         with self._counting:
             if self.stopping:
@@ -109,12 +114,30 @@ class Workers:
                 raise Unavailable("a worker", f"{MAX_CALLS:,} calls are in flight")
             self.running += 1
             self._calls += calls
+        return end
+
+    def _hand_over(self, work: Callable[[], object], end: _End) -> None:
         try:
-            self._threads.start(work)
+            self._threads.start(lambda: end(self._tried(work)))
         except Unavailable:
-            end()
+            end(None)
             raise
-        return reply
+
+    def _go_on(self, begun: Answer | Crashed | Callable[[], Answer], end: _End) -> None:
+        if not callable(begun):
+            end(begun)
+            return
+        try:
+            self._threads.start(lambda: end(self._tried(begun)))
+        except Unavailable:  # That would say that nothing ran.
+            end(self._tried(begun))
+
+    def _tried(self, work: Callable[[], T]) -> T | Crashed:
+        try:
+            return work()
+        except Exception as error:
+            self._log.fault("job failed", error)
+            return Crashed("the job ended with an error")
 
 
 class Signals:
