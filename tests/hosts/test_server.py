@@ -27,7 +27,9 @@ EVENTS = {"Content-Type": "text/event-stream"}
 @pytest.fixture(scope="module")
 def config(upstream):
     upstream.add("large", lambda turn: turn.answer(said("x" * 3_000_000)))
-    return {"upstreams": {"up": {"url": upstream.url}}, "agents": {"a": {"allow": ["*"]}}}
+    upstream.add("ruled", lambda turn: turn.answer(said("done")))
+    rules = [{"name": "never", "tools": ["up__ruled"], "when": "false", "then": "deny"}]
+    return {"upstreams": {"up": {"url": upstream.url}}, "agents": {"a": {"allow": ["*"]}}, "rules": rules}
 
 
 @pytest.fixture(scope="module")
@@ -156,6 +158,7 @@ def handed_over(gateway, monkeypatch):
         ("write", "", 9000, 1),
         ("write", "reset", 25_000, 1),
         ("large", "", 25_000, 1),
+        ("ruled", "", 25_000, 1),
     ],
 )
 def test_a_call_leaves_its_requests_thread_if_it_may_outlast_the_wait(
@@ -197,6 +200,16 @@ def test_a_fault_after_the_send_on_a_requests_thread_is_no_refusal(
         call = agent(gateway).call("up__write", {"tag": tag}, key=tag).json()
         assert (call["status"], call["effect"], upstream.executions(tag)) == ("lost", "unknown", 1)
     assert handed_over.count == 0
+
+
+def test_the_log_gives_each_requests_status_once(gateway, tag):
+    [call_id] = {agent(gateway).call("up__write", {"tag": tag}, key=tag).json()["call_id"] for _ in range(2)}
+    lines = [json.loads(line) for line in gateway.log.read_text().splitlines() if call_id in line]
+    assert [(line["message"], line.get("status")) for line in lines] == [
+        ("call ended", "succeeded"),
+        ("call replayed", None),
+        ("call answered", "succeeded"),
+    ]
 
 
 def test_agents_that_fill_their_requests_leave_room_for_operators(gateway, monkeypatch):

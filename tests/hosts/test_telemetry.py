@@ -111,6 +111,15 @@ def test_a_large_refund_waits_and_is_announced_and_a_small_one_runs_each_in_one_
     assert not collector.taken(tag) and not collector.taken("refunded in full")
 
 
+def test_a_call_whose_client_can_be_asked_stays_in_its_trace(stack, collector, tracer):
+    meta = {"io.modelcontextprotocol/clientCapabilities": {"elicitation": {}}}
+    with tracer.start_as_current_span("agent"):
+        W3C.inject(meta)
+        agent(stack).tool("up__refund", {"amount": 1}, meta=meta)
+    spans = traced(collector, meta["traceparent"].split("-")[1], 4)
+    assert lineage(spans) == ["upstream", "tools/call refund", "tools/call up__refund", "agent"]
+
+
 def test_spans_follow_the_conventions_and_quote_no_error(stack, collector, upstream, tag):
     trace_id = secrets.token_hex(16)
     body, headers = {"tool": "up__broken"}, {"traceparent": f"00-{trace_id}-{PARENT}-01"}

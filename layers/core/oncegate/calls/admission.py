@@ -328,7 +328,8 @@ def _hand_over(app: App, caller: Caller, call: Call) -> Answer:
         raise
     except Exception as error:
         return Answer(_out_of_reach(app, own, error))
-    if not (record.ended and app.host.has_one_log):  # There, its worker has just said as much.
+    # Its own worker has just logged that it succeeded.
+    if not (app.host.has_one_log and record.status == "succeeded" and record.nonce == call.nonce):
         app.log.info("call answered", call_id=record.call_id, status=record.status)
     # A claim keeps the arrival time of a placeholder, whose request has been told of this call already.
     resent = (own.nonce, own.arrived_ms) != (call.nonce, call.arrived_ms)

@@ -31,7 +31,7 @@ from oncegate.wire.json import Raw, dumps, loads, members, text
 # How long to keep trying the last write. A waiting caller can take the outcome from our reply instead.
 _PERSIST_WATCHED_MS = 3000
 _PERSIST_ALONE_MS = 45_000
-# A caller's thread is let go this long before its wait ends. No step that it takes for the job lasts longer.
+# A caller's thread is let go this long before its wait ends. That leaves time for a write's retries.
 _BRIEF_MS = 10_000
 # By then every call that began before a cancellation has made itself known.
 _CANCEL_SETTLES_MS = 1300
@@ -65,7 +65,10 @@ def execute(app: App, job: Call) -> Answer:
 
 
 def may_begin(app: App, job: Call) -> bool:
-    return app.clock.now_ms() < job.wait_until_ms - _BRIEF_MS
+    """Not under a rule's condition: the arguments decide how long that takes."""
+    config, target = app.config.current(), job.target
+    named = config.rules and config.rules_naming(job.agent, target.exposed, target.upstream, target.name)
+    return not any(rule.when for rule in named) and app.clock.now_ms() < job.wait_until_ms - _BRIEF_MS
 
 
 def begin(app: App, job: Call) -> Answer | Callable[[], Answer]:

@@ -75,11 +75,11 @@ class Workers:
     def run(self, job: Job[ReplyT], wait_ms: int) -> ReplyT:
         until, app = time.monotonic() + wait_ms / 1000, self._app()
         replies: SimpleQueue[Any] = SimpleQueue()
-        end = self._admit(job, replies.put)
         if isinstance(job, Call) and execute.may_begin(app, job):  # It saves two changes of thread.
+            end = self._admit(job, replies.put)
             self._go_on(self._tried(partial(execute.begin, app, job)), end)
         else:
-            self._hand_over(partial(worker.perform, app, job), end)
+            self._hand_over(partial(worker.perform, app, job), self._admit(job, replies.put))
         try:
             reply: ReplyT | Crashed = replies.get(timeout=max(until - time.monotonic(), 0))
         except Empty:

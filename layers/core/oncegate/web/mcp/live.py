@@ -9,6 +9,7 @@ import secrets
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -122,7 +123,7 @@ class Conversation(Channel):
             except Exception as error:
                 self._events.put(error)
 
-        threading.Thread(target=run, daemon=True).start()
+        threading.Thread(target=copy_context().run, args=[run], daemon=True).start()  # With its span.
 
     def _next(self, *, resumed: bool = False) -> Answer | dict[str, Any]:
         app, caller = self.rpc.app, self.rpc.caller
