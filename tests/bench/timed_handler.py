@@ -14,7 +14,10 @@ _PARTS = {
     "boto3": ["botocore.client:BaseClient._make_api_call"],
     "urllib3": ["botocore.endpoint:Endpoint._send"],
     "signing": ["botocore.signers:RequestSigner.sign"],
-    "upstream": ["oncegate.connectors.mcp.streamable:Streamable.send"],
+    "upstream": [
+        "oncegate.connectors.mcp.streamable:Streamable.send",
+        "oncegate.connectors.loop:Errand.result",
+    ],
     "telemetry": [
         "oncegate.hosts.aws.functions:CloudWatch.write",
         "aws_lambda_powertools.metrics:EphemeralMetrics.add_metric",

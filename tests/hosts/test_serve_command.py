@@ -102,6 +102,17 @@ def test_it_imports_nothing_of_aws(config):
         assert httpx.get(f"{gateway.url}/console", follow_redirects=True, trust_env=False).is_success
 
 
+def test_upstreams_get_the_quick_loop_even_if_the_start_lists_them(config):
+    config["rules"] = [{"name": "none", "tools": ["up__write"], "then": "deny"}]
+    FILE.write_text(yaml.safe_dump(config))
+    script = (
+        "from oncegate.connectors import loop; from oncegate.cli.main import main; serve = loop._serve;"
+        "loop._serve = lambda events: print(type(events), flush=True) or serve(events); main()"
+    )
+    with served(program=(sys.executable, "-c", script)) as gateway:
+        assert "uvloop" in gateway.welcome
+
+
 def test_commands_find_it_and_decide_with_its_key_only_at_a_terminal(config, upstream, tag, monkeypatch):
     config["upstreams"]["up"]["tools"] = {"write": {"approval": "required"}}
     FILE.write_text(yaml.safe_dump(config))
