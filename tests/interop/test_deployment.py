@@ -13,7 +13,7 @@ import pytest
 
 from oncegate.hosts.sample import sample_server
 from tests.support.deployment import STACK, emulated_account
-from tests.support.gateway import eventually
+from tests.support.gateway import Client, eventually
 from tests.support.programs import HOST_ARCHITECTURE, run
 
 pytestmark = pytest.mark.timeout(600)
@@ -80,11 +80,6 @@ def no_function_logs_an_error(stack):
     assert [line for line in stack.logged_errors() if line not in before] == []
 
 
-def client(stack, key):
-    headers = {"Authorization": f"Bearer {key}"}
-    return httpx.Client(base_url=stack.url, headers=headers, trust_env=False, timeout=120)
-
-
 def ok(response):
     assert response.is_success, response.text
     return response.json()
@@ -92,18 +87,15 @@ def ok(response):
 
 @pytest.fixture(scope="module")
 def operator(stack):
-    with client(stack, stack.operator_key) as operator:
+    with Client(stack.url, stack.operator_key) as operator:
         yield operator
 
 
 @pytest.fixture(scope="module")
 def agent(stack, operator):
-    with client(stack, ok(operator.post("/v1/admin/keys", json={"agent": "demo"}))["key"]) as agent:
+    with Client(stack.url, ok(operator.post("/v1/admin/keys", json={"agent": "demo"}))["key"]) as agent:
+        agent.await_listing("sample__echo", "checked__echo")
         yield agent
-
-
-def call(agent, tool, **arguments):
-    return agent.post("/v1/calls", json={"tool": f"sample__{tool}", "arguments": arguments})
 
 
 def test_deploying_prints_the_address_and_a_key_and_applies_the_configuration(stack, operator):
@@ -112,8 +104,7 @@ def test_deploying_prints_the_address_and_a_key_and_applies_the_configuration(st
 
 
 def test_a_keyed_call_runs_once_with_the_upstreams_secrets(agent, upstream):
-    request = {"json": {"tool": "sample__send_invoice"}, "headers": {"Idempotency-Key": "invoice-1"}}
-    answers = [ok(agent.post("/v1/calls", **request)) for _ in range(2)]
+    answers = [agent.follow("sample__send_invoice", key="invoice-1") for _ in range(2)]
     assert [answer["replayed"] for answer in answers] == [False, True]
     assert upstream.executions["send_invoice"] == 1
     assert upstream.last_headers["Authorization"] == "Bearer the-upstreams-token"
@@ -132,7 +123,7 @@ def test_an_mcp_client_is_served(agent):
 
 
 def test_a_large_result_is_saved_paged_and_downloaded(stack, agent, operator):
-    receipt = ok(call(agent, "export_orders", rows=8000))
+    receipt = agent.follow("sample__export_orders", {"rows": 8000})
     for caller, calls in ((agent, "/v1/calls"), (operator, "/v1/admin/calls")):
         page = ok(caller.get(f"{calls}/{receipt['call_id']}/result"))
         assert page["total_bytes"] == receipt["artifact"]["bytes"]
@@ -142,7 +133,7 @@ def test_a_large_result_is_saved_paged_and_downloaded(stack, agent, operator):
 
 
 def test_an_approval_runs_arguments_too_large_for_the_table(agent, operator, upstream):
-    held = ok(call(agent, "delete_customer", customer=secrets.token_hex(300_000)))
+    held = agent.follow("sample__delete_customer", {"customer": secrets.token_hex(300_000)})
     assert (held["status"], upstream.executions["delete_customer"]) == ("awaiting_approval", 0)
     ok(operator.post(f"/v1/admin/calls/{held['call_id']}/approve", json={}))
     eventually(lambda: ok(agent.get(f"/v1/calls/{held['call_id']}"))["status"] == "succeeded")
@@ -163,15 +154,15 @@ def test_an_unknown_outcome_reaches_the_event_bus_and_an_operator(stack, agent, 
     events.put_rule(Name="people", EventBusName=bus, EventPattern='{"source": ["oncegate"]}')
     events.put_targets(Rule="people", EventBusName=bus, Targets=[{"Id": "queue", "Arn": arn}])
 
-    failed = call(agent, "charge_card").json()
+    failed = agent.follow("sample__charge_card")
     assert failed["effect"] == "unknown"
     eventually(lambda: failed["call_id"] in str(sqs.receive_message(QueueUrl=queue).get("Messages")))
     assert failed["call_id"] in str(ok(operator.get("/v1/admin/calls", params={"effect": "unknown"})))
 
 
 def test_an_expression_settles_an_unknown_write_whose_arguments_are_in_the_bucket(agent, operator):
-    request = {"tool": "checked__charge_card", "arguments": {"note": secrets.token_hex(3000)}}
-    path = f"/v1/admin/calls/{agent.post('/v1/calls', json=request).json()['call_id']}"
+    failed = agent.follow("checked__charge_card", {"note": secrets.token_hex(3000)})
+    path = f"/v1/admin/calls/{failed['call_id']}"
     eventually(lambda: ok(operator.post("/v1/admin/sweep", json={})) and ok(operator.get(path))["settled_by"])
     assert ok(operator.get(path))["effect"] == "executed"
 
@@ -181,8 +172,8 @@ def test_a_task_is_claimed_and_swept(stack, agent, operator):
         operator.post("/v1/admin/tasks", json={"title": "Bill", "description": "Now", "assignee": "demo"})
     )
     claimed = ok(agent.post("/v1/wakes/claim", json={}))
-    with client(stack, claimed["run_token"]) as running:
-        ok(call(running, "echo", text="within a run"))
+    with Client(stack.url, claimed["run_token"]) as running:
+        assert running.follow("sample__echo", {"text": "within a run"})["status"] == "succeeded"
         ok(running.post(f"/v1/runs/{claimed['run_id']}/finish", json={"status": "succeeded"}))
     assert ok(operator.post("/v1/admin/sweep", json={}))["errors"] == 0
     assert len(ok(operator.get(f"/v1/admin/tasks/{task['task_id']}"))["runs"]) == 1
@@ -262,7 +253,7 @@ def test_deploying_again_keeps_the_key_and_deleting_keeps_the_data(stack, config
     assert "ONCEGATE_OPERATOR_KEY=" not in printed
     assert ok(operator.get("/v1/admin/config"))["version"] == 2
     assert stack.aws("s3").list_objects_v2(Bucket=stack.resource("Bucket"), Prefix="config/")["KeyCount"] == 1
-    with client(stack, ok(operator.post("/v1/admin/keys", json={"agent": "other"}))["key"]) as other:
+    with Client(stack.url, ok(operator.post("/v1/admin/keys", json={"agent": "other"}))["key"]) as other:
         eventually(lambda: other.get("/v1/calls").is_success)
 
     table, bucket = stack.resource("Table"), stack.resource("Bucket")

@@ -39,8 +39,11 @@ def test_an_upgrade_takes_its_steps_and_all_that_was_stored_goes_on(tmp_path):
             Client(stack.url, stack.operator_key) as operator,
             Client(stack.url, operator.post("/v1/admin/keys", json={"agent": "demo"}).json()["key"]) as agent,
         ):
-            done = agent.call("sample__send_invoice", key="invoice-1").json()
-            held, unknown = (agent.call(f"sample__{t}").json() for t in ("delete_customer", "charge_card"))
+            agent.await_listing("sample__send_invoice")
+            done = agent.follow("sample__send_invoice", key="invoice-1")
+            held, unknown = (agent.follow(f"sample__{tool}") for tool in ("delete_customer", "charge_card"))
+            stored = done["status"], held["status"], unknown["effect"]
+            assert stored == ("succeeded", "awaiting_approval", "unknown")
             task = {"title": "Bill", "description": "Now", "assignee": "demo"}
             task_id = operator.post("/v1/admin/tasks", json=task).json()["task_id"]
             table = stack.resource("Table")
@@ -60,9 +63,10 @@ def test_an_upgrade_takes_its_steps_and_all_that_was_stored_goes_on(tmp_path):
             for listed in (agent.get("/v1/calls"), operator.get("/v1/admin/calls")):
                 ids = [call["call_id"] for call in listed.json()["calls"]]
                 assert ids == [call["call_id"] for call in (unknown, held, done)]
+            agent.await_listing("sample__send_invoice")
             again = agent.call("sample__send_invoice", key="invoice-1").json()
             assert (again["replayed"], again["result"]) == (True, done["result"])
-            assert agent.call("sample__charge_card").json()["error"]["code"] == "outcome_unknown"
+            assert agent.follow("sample__charge_card")["error"]["code"] == "outcome_unknown"
             inbox = operator.get("/v1/admin/inbox").text
             assert held["call_id"] in inbox
             assert unknown["call_id"] in inbox

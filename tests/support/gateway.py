@@ -25,6 +25,23 @@ class Client(httpx.Client):
         body = json.dumps({"tool": tool, "arguments": arguments or {}, **options})
         return self.post("/v1/calls", content=body, headers={"Idempotency-Key": key} if key else {})
 
+    def follow(self, tool, arguments=None, key=None):
+        """The call document, once it no longer runs. On a busy machine a cold start outlasts any wait."""
+        document = self.call(tool, arguments, key).json()
+        path = f"/v1/calls/{document['call_id']}"
+        while document["status"] == "running":
+            time.sleep(0.2)
+            document = self.get(path).json()
+        return document
+
+    def await_listing(self, *tools):
+        """A new stack lists its upstreams on first need, and a call waits only so long for that."""
+
+        def listed():
+            return {each["name"] for each in self.get("/v1/tools").json().get("tools", [])}
+
+        eventually(lambda: listed() >= set(tools), patience_s=240)
+
     def outcome(self, call_id):
         """The call document, once the call has ended."""
 
