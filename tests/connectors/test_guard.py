@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from oncegate.connectors import guard
-from oncegate.connectors.loop import Loop
+from oncegate.connectors.loop import loop_of
 from oncegate.connectors.oauth import issuer
 from tests.support.connecting import Connected
 from tests.support.scripted import DONE, result, row
@@ -156,7 +156,7 @@ def test_requests_to_an_issuer_pass_the_same_guard(network):
     network.answers = ["10.1.2.3"]
     app = network.server.app
     with pytest.raises(issuer.OAuthFailed, match="allow_private"):
-        app.own(Loop).run(
+        loop_of(app).run(
             issuer.ask(app, network.server.upstream(allow_private=False), "https://crm.test/token")
         )
     assert network.dialled == []

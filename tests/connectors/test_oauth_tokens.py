@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oncegate.config.model import Upstream
-from oncegate.connectors.loop import Loop
+from oncegate.connectors.loop import loop_of
 from oncegate.connectors.oauth import login
 from oncegate.connectors.oauth import tokens as oauth
 from oncegate.connectors.oauth.discovery import challenge_parameters, covers
@@ -51,7 +51,7 @@ def configure(issuer, **section):
 
 
 def token(issuer, upstream):
-    return issuer.app.own(Loop).run(oauth.token(issuer.app, "crm", upstream))
+    return loop_of(issuer.app).run(oauth.token(issuer.app, "crm", upstream))
 
 
 def failure(issuer, upstream):
@@ -176,8 +176,8 @@ def test_many_401s_for_one_token_make_one_refresh(issuer, logged_in):
     async def together():
         await asyncio.gather(*(oauth.obtain(issuer.app, "crm", logged_in, rejected) for _ in range(5)))
 
-    issuer.app.own(Loop).run(together())
-    issuer.app.own(Loop).run(oauth.obtain(issuer.app, "crm", logged_in, rejected))
+    loop_of(issuer.app).run(together())
+    loop_of(issuer.app).run(oauth.obtain(issuer.app, "crm", logged_in, rejected))
     assert len(issuer.grants("refresh_token")) == 1
     assert token(issuer, logged_in) in issuer.access_tokens - {rejected}
 

@@ -104,9 +104,9 @@ class App:
     def connector(self, config: Config, upstream: str, user: User | None) -> "Connector":
         return self.connectors(self, upstream, config.upstream_for(upstream, user))
 
-    def own(self, kind: type[T]) -> T:
+    def own(self, kind: type[T], *arguments: Any) -> T:
         """This gateway's one instance of a cache or a pool. Making one must be cheap: threads may race."""
-        found: T = self._owned.get(kind) or self._owned.setdefault(kind, kind())
+        found: T = self._owned.get(kind) or self._owned.setdefault(kind, kind(*arguments))
         return found
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ Neither logs nor metrics ever carry arguments or results.
 import time
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -92,6 +92,7 @@ class Host:
     has_environment: bool = True  # Whoever runs it can give it variables, for `env:` secrets.
     worker_memory_mb: int | None = None  # Where one job has a fixed amount.
     own_url: str = ""  # Where it listens, if it knows.
+    new_event_loop: Callable[[], Any] | None = None  # For the connectors, in place of asyncio's own.
 
 
 class Job(Struct, Generic[ReplyT], frozen=True, kw_only=True, tag_field="action"):

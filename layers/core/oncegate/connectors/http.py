@@ -22,7 +22,7 @@ from oncegate import __version__
 from oncegate.app import App
 from oncegate.connectors import guard, operation
 from oncegate.connectors.interface import Outcome
-from oncegate.connectors.loop import Loop
+from oncegate.connectors.loop import loop_of
 from oncegate.connectors.operation import Operation
 from oncegate.errors import Effect
 from oncegate.wire.mcp import TOKEN
@@ -270,7 +270,7 @@ class _Pool:
         self._idle.setdefault(route, []).append(connection)
         if not self._reaping:
             self._reaping = True
-            app.own(Loop).spawn(self._reap(app))
+            loop_of(app).spawn(self._reap(app))
 
     async def _reap(self, app: App) -> None:
         try:

@@ -9,6 +9,8 @@ from functools import cached_property
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from oncegate.app import App
+
 T = TypeVar("T")
 
 _CLOSING_S = 10
@@ -17,7 +19,8 @@ Chores = SimpleQueue[Callable[[], None] | None]
 
 
 class Loop:
-    def __init__(self) -> None:
+    def __init__(self, new: Callable[[], asyncio.AbstractEventLoop]) -> None:
+        self._new = new
         self.tasks: set[asyncio.Task[Any]] = set()  # asyncio itself holds a task only weakly.
         self._starting = threading.Lock()
         self._running: asyncio.AbstractEventLoop | None = None
@@ -26,11 +29,11 @@ class Loop:
     def events(self) -> asyncio.AbstractEventLoop:
         with self._starting:
             if self._running is None:
-                # uvloop takes a fifth off a call's CPU. Only a host that has paid for loading it gets it.
-                self._running = sys.modules.get("uvloop", asyncio).new_event_loop()
+                events = self._new()
                 # A name lookup that hangs keeps its thread, and must not starve the other upstreams.
-                self._running.set_default_executor(ThreadPoolExecutor(64))
-                threading.Thread(target=_serve, args=[self._running], name="upstream", daemon=True).start()
+                events.set_default_executor(ThreadPoolExecutor(64))
+                threading.Thread(target=_serve, args=[events], name="upstream", daemon=True).start()
+                self._running = events  # Only now: work given to a loop with no thread would wait for ever.
             return self._running
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
@@ -54,6 +57,10 @@ class Loop:
         if self._running:
             self.run(_cancel_all())
             self._running.call_soon_threadsafe(self._running.stop)
+
+
+def loop_of(app: App) -> Loop:
+    return app.own(Loop, app.host.new_event_loop or asyncio.new_event_loop)
 
 
 class Errand(Generic[T]):

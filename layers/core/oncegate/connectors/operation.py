@@ -8,8 +8,8 @@ the outcome is `not_executed` unless the one exchange that is the call has passe
 import asyncio
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -20,7 +20,7 @@ from oncegate.app import App
 from oncegate.config.model import Upstream
 from oncegate.connectors import credentials
 from oncegate.connectors.interface import Channel, Listing, Outcome, Request, Sending
-from oncegate.connectors.loop import Chores, Errand, Loop
+from oncegate.connectors.loop import Chores, Errand, loop_of
 from oncegate.errors import Unavailable
 from oncegate.wire.json import Raw
 
@@ -176,7 +176,7 @@ class Operation:
 
     def start(self, work: Coroutine[Any, Any, T]) -> Errand[T]:
         """Do `work` on the event loop. Whoever awaits it tells the channel what it must hear, in order."""
-        return Errand(self.app.own(Loop), work, self._chores, self._let_go)
+        return Errand(loop_of(self.app), work, self._chores, self._let_go)
 
     async def conduct(self, work: Callable[[], Awaitable[Outcome]]) -> Outcome:
         """Never raises. The outcome has its evidence."""
@@ -245,10 +245,8 @@ class Operation:
 
         def wait() -> None:
             answer = None
-            try:
+            with self._despite_channel():
                 answer = channel.ask(question) if channel else None
-            except Exception as error:
-                self.app.log.fault("channel failed", error, upstream=self.name)
             with suppress(RuntimeError):  # The gateway has stopped.
                 loop.call_soon_threadsafe(answers.put_nowait, answer)
 
@@ -344,22 +342,26 @@ class Operation:
     async def _watch(self, channel: Channel) -> None:
         while True:
             sent = self.sent
-            try:
+            with self._despite_channel():
                 # Leave to stop an unsent call is no leave to stop one that was sent in the meantime.
                 if await asyncio.to_thread(channel.cancelled, sent) and sent == self.sent:
                     self.interrupt(_CANCELLED)
-            except Exception as error:  # The call goes on.
-                self.app.log.fault("channel failed", error, upstream=self.name)
             await asyncio.sleep(WATCH_S)
 
     def _tell(self, tell: Callable[[], None]) -> None:
         def chore() -> None:
-            try:
+            with self._despite_channel():
                 tell()
-            except Exception as error:
-                self.app.log.fault("channel failed", error, upstream=self.name)
 
         self._chores.put(chore)
+
+    @contextmanager
+    def _despite_channel(self) -> Iterator[None]:
+        """The call goes on, whatever becomes of its channel."""
+        try:
+            yield
+        except Exception as error:
+            self.app.log.fault("channel failed", error, upstream=self.name)
 
     def _let_go(self) -> None:
         """A session may keep this operation for its credentials, and must not keep its result with it."""

@@ -14,7 +14,7 @@ from oncegate.app import App
 from oncegate.config.model import Receiver, check_url
 from oncegate.connectors import credentials, guard, http
 from oncegate.connectors.credentials import SecretUnavailable
-from oncegate.connectors.loop import Loop
+from oncegate.connectors.loop import loop_of
 from oncegate.notify import formats, queue
 from oncegate.notify.queue import LEASE_MS, Deliver, SendTest
 from oncegate.store import receivers
@@ -121,7 +121,7 @@ def _post(app: App, receiver: Receiver, posts: list[list[Message]]) -> list[_Fai
             *(_exchange(app, url, receiver.allow_private, *each) for each in requests)
         )
 
-    return app.own(Loop).run(together())
+    return loop_of(app).run(together())
 
 
 def _url(app: App, receiver: Receiver) -> str:

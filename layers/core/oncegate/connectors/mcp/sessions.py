@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from oncegate.connectors import http
-from oncegate.connectors.loop import Loop
+from oncegate.connectors.loop import loop_of
 from oncegate.connectors.mcp import handshake
 from oncegate.connectors.mcp.rpc import SETUP_BYTES
 from oncegate.connectors.operation import Operation, Stopped
@@ -163,7 +163,7 @@ class Listener:
         self._known, self._session = known, session
         self._decided = asyncio.Event()  # The stream is open, or never will be.
         self._reader = ReplyReader("")
-        self.task = known.app.own(Loop).spawn(self._keep())
+        self.task = loop_of(known.app).spawn(self._keep())
 
     async def listens(self) -> bool:
         with suppress(TimeoutError):

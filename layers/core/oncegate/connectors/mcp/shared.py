@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from oncegate.connectors.interface import Outcome, Request
-from oncegate.connectors.loop import Loop
+from oncegate.connectors.loop import loop_of
 from oncegate.connectors.mcp import handshake, listing, subscriptions
 from oncegate.connectors.mcp.handshake import Greeting
 from oncegate.connectors.mcp.rpc import SETUP_BYTES, Rpc, Session, declared
@@ -202,7 +202,7 @@ class SharedConnector(subscriptions.Subscribing):
                 session.stirred.set()
             elif outcome.status == "timed_out" and work.sent and not session.checking:
                 session.checking = True
-                self.app.own(Loop).spawn(session.check())
+                loop_of(self.app).spawn(session.check())
 
         work.afterwards.append(leave)
         if not session.opened.is_set():
@@ -230,7 +230,7 @@ class SharedConnector(subscriptions.Subscribing):
                 idle.retire()
             replaces = session is not None and (session.greeting is not None or session.replaces)
             session = self.kind(work=work, replaces=replaces)
-            self.app.own(Loop).spawn(session.live(promised))
+            loop_of(self.app).spawn(session.live(promised))
         sessions.pop(key, None)
         sessions[key] = session
         if len(sessions) > _MOST_REMEMBERED:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from oncegate.connectors.interface import Outcome, Subscription
-from oncegate.connectors.loop import Loop
+from oncegate.connectors.loop import Loop, loop_of
 from oncegate.connectors.mcp.listing import McpConnector
 from oncegate.connectors.mcp.rpc import Rpc, Session
 from oncegate.connectors.operation import FINE, Operation, Stopped
@@ -34,7 +34,7 @@ class Subscribing(McpConnector):
     ) -> Subscription:
         operation = partial(Operation, self.app, self.name, self.upstream, _SETUP_MS)
         obtain = partial(self.listening, caller=caller, capabilities=capabilities)
-        loop = self.app.own(Loop)
+        loop = loop_of(self.app)
         return loop.run(_Subscriber(operation, obtain, frozenset(uris), hear).begin(loop))
 
 

@@ -14,7 +14,7 @@ from authlib.oauth2.rfc7636 import create_s256_code_challenge
 
 from oncegate.app import App
 from oncegate.config.model import Upstream
-from oncegate.connectors.loop import Loop
+from oncegate.connectors.loop import loop_of
 from oncegate.connectors.oauth import sealed
 from oncegate.connectors.oauth.discovery import Discovery, discover
 from oncegate.connectors.oauth.issuer import (
@@ -83,7 +83,7 @@ def _tell_issuer(app: App, granted: logins.Granted, held: Tokens) -> bool:
         with suppress(OAuthFailed):
             url = checked_url(app, upstream, held.client.revocation_url, "revocation endpoint")
             form = {"token": held.refresh or held.access}
-            reply, _ = app.own(Loop).run(post(app, upstream, held.client, url, form))
+            reply, _ = loop_of(app).run(post(app, upstream, held.client, url, form))
             return reply.status == 200
     return False
 
@@ -118,7 +118,7 @@ def _begin(app: App, job: BeginLogin, upstream: Upstream) -> dict[str, Any]:
         more_scopes = granted.lacking if granted and granted.place == place and not oauth.scopes else []
         # The client is the same for every user, so the issuer that first accepted it is remembered once.
         first = store.read(app.store, _client_place(place)).tokens
-    found = app.own(Loop).run(discover(app, upstream, first))
+    found = loop_of(app).run(discover(app, upstream, first))
     methods = found.offers("code_challenge_methods_supported")
     if methods and "S256" not in methods:
         raise OAuthFailed("The authorization server does not offer PKCE with S256, which MCP requires.")
@@ -175,7 +175,7 @@ def _registered(app: App, upstream: Upstream, found: Discovery, client: Client, 
         "token_endpoint_auth_method": "none" if "none" in methods else client.auth_method,
     } | ({"scope": client.scope} if client.scope else {})
     headers = {"Content-Type": "application/json"}
-    reply, document = app.own(Loop).run(ask(app, upstream, url, dumps(description), headers))
+    reply, document = loop_of(app).run(ask(app, upstream, url, dumps(description), headers))
     if reply.status not in (200, 201) or not isinstance(document.get("client_id"), str):
         raise refusal(app, "to register a client", reply.status, document)
     method = str(document.get("token_endpoint_auth_method", description["token_endpoint_auth_method"]))
@@ -208,7 +208,7 @@ def _finish(app: App, job: FinishLogin, upstream: Upstream) -> dict[str, Any]:
         "code_verifier": login.verifier,
         "redirect_uri": login.redirect_uri,
     }
-    tokens = app.own(Loop).run(request_tokens(app, upstream, login.client, form))
+    tokens = loop_of(app).run(request_tokens(app, upstream, login.client, form))
     if job.user:
         granted = logins.Granted(job.user, job.upstream, place, tokens.client.scope, app.clock.now_ms())
         store.save_listed(app.store, sealed.seal(app, place, tokens), granted)

@@ -138,7 +138,6 @@ class Listening:
             ssl_keyfile=key,
         )
         config.load()
-        self._new_loop = config.get_loop_factory()  # Loads uvloop now, so that the connectors find it too.
         self._server = uvicorn.Server(config)
         self._listener = listener
         self._thread = threading.Thread(target=self._run, name="http", daemon=True)
@@ -161,7 +160,7 @@ class Listening:
         return not self._server.force_exit
 
     def _run(self) -> None:
-        with asyncio.Runner(loop_factory=self._new_loop) as runner:
+        with asyncio.Runner(loop_factory=self._server.config.get_loop_factory()) as runner:
             runner.run(self._serve())
 
     async def _serve(self) -> None:

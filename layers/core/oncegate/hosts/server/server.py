@@ -11,6 +11,8 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, Self
 
+from uvicorn.loops.auto import auto_loop_factory
+
 from oncegate.app import App
 from oncegate.calls.settle import after_restart, doubt_collections
 from oncegate.calls.unsettled import keep_all
@@ -75,6 +77,7 @@ class Server:
             has_one_log=True,
             cold_starts=False,
             own_url=self.url,
+            new_event_loop=auto_loop_factory(),  # uvloop takes a fifth off a call's CPU.
         )
 
     def __enter__(self) -> Self:
