@@ -81,7 +81,15 @@ BUGS = {
     "nothing is resent": (unsettled, "_resend_at", returning(None), SETTLED),
 }
 
+# Few days show these bugs, so the search tries the known one first. A change to the engine may move it.
+RARE = {
+    "a client's cancellation is overlooked": [37],
+    "a stalled worker sends past its deadline": [221],
+    "a key is free though its repeat ran": [261],
+}
 
+
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_days_catch_that(fresh, monkeypatch, bug):
     owner, name, plant, invariant = BUGS[bug]
@@ -92,4 +100,4 @@ def test_the_days_catch_that(fresh, monkeypatch, bug):
         settle(world)
         return {each.invariant for each in judge(world)[1]}
 
-    assert any(invariant in broken(seed) for seed in range(400))
+    assert any(invariant in broken(seed) for seed in [*RARE.get(bug, []), *range(400)])
