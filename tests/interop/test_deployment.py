@@ -106,6 +106,7 @@ def test_deploying_prints_the_address_and_a_key_and_applies_the_configuration(st
 def test_a_keyed_call_runs_once_with_the_upstreams_secrets(agent, upstream):
     answers = [agent.follow("sample__send_invoice", key="invoice-1") for _ in range(2)]
     assert [answer["replayed"] for answer in answers] == [False, True]
+    assert [answer["status"] for answer in answers] == ["succeeded"] * 2
     assert upstream.executions["send_invoice"] == 1
     assert upstream.last_headers["Authorization"] == "Bearer the-upstreams-token"
     assert upstream.last_headers["X-Tenant"] == "the-tenant"
@@ -185,9 +186,13 @@ def test_a_task_is_claimed_and_swept(stack, agent, operator):
 
 def test_doctor_examines_the_deployment(stack):
     command = Path(sys.executable).with_name("oncegate"), "doctor", "--json"
-    # It fails for the upstream `outside`, and does not trust ministack's certificate for a download.
-    printed = run(*command, status=1, ONCEGATE_URL=stack.url, ONCEGATE_OPERATOR_KEY=stack.operator_key)
-    found = {each["check"]: each for each in json.loads(printed)["checks"]}
+
+    def examined():
+        # It fails for the upstream `outside`, and does not trust ministack's certificate for a download.
+        printed = run(*command, status=1, ONCEGATE_URL=stack.url, ONCEGATE_OPERATOR_KEY=stack.operator_key)
+        return "has not answered yet" not in printed and printed  # Its probes make the listing start cold.
+
+    found = {each["check"]: each for each in json.loads(eventually(examined, patience_s=240))["checks"]}
     for check in ("configuration", "empty 202", "abandoned call", "concurrency", "upstream sample"):
         assert found[check]["status"] == "ok", found[check]
     assert "AccessDenied" in found["upstream outside"]["detail"]

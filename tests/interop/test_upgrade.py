@@ -66,7 +66,8 @@ def test_an_upgrade_takes_its_steps_and_all_that_was_stored_goes_on(tmp_path):
             agent.await_listing("sample__send_invoice")
             again = agent.call("sample__send_invoice", key="invoice-1").json()
             assert (again["replayed"], again["result"]) == (True, done["result"])
-            assert agent.follow("sample__charge_card")["error"]["code"] == "outcome_unknown"
+            assert agent.follow("sample__charge_card")["call_id"] == unknown["call_id"]
+            assert agent.call("sample__charge_card").json()["error"]["code"] == "outcome_unknown"
             inbox = operator.get("/v1/admin/inbox").text
             assert held["call_id"] in inbox
             assert unknown["call_id"] in inbox

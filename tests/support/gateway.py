@@ -17,7 +17,7 @@ class Client(httpx.Client):
         limits = httpx.Limits(max_connections=None)
         # `verify` only spares loading the certificates: everything here is plain HTTP on loopback.
         super().__init__(
-            base_url=url, headers=headers, timeout=60, limits=limits, trust_env=False, verify=False
+            base_url=url, headers=headers, timeout=120, limits=limits, trust_env=False, verify=False
         )
 
     def call(self, tool, arguments=None, key=None, **options):
@@ -28,10 +28,10 @@ class Client(httpx.Client):
     def follow(self, tool, arguments=None, key=None):
         """The call document, once it no longer runs. On a busy machine a cold start outlasts any wait."""
         document = self.call(tool, arguments, key).json()
-        path = f"/v1/calls/{document['call_id']}"
+        assert "call_id" in document, document
         while document["status"] == "running":
             time.sleep(0.2)
-            document = self.get(path).json()
+            document = self.get(f"/v1/calls/{document['call_id']}").json()
         return document
 
     def await_listing(self, *tools):
