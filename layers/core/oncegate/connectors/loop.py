@@ -32,8 +32,12 @@ class Loop:
                 events = self._new()
                 # A name lookup that hangs keeps its thread, and must not starve the other upstreams.
                 events.set_default_executor(ThreadPoolExecutor(64))
-                threading.Thread(target=_serve, args=[events], name="upstream", daemon=True).start()
-                self._running = events  # Only now: work given to a loop with no thread would wait for ever.
+                try:
+                    threading.Thread(target=_serve, args=[events], name="upstream", daemon=True).start()
+                except RuntimeError:  # Work given to a loop with no thread would wait for ever.
+                    events.close()
+                    raise
+                self._running = events
             return self._running
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
