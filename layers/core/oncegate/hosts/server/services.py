@@ -79,7 +79,7 @@ class Workers:
             end = self._admit(job, replies.put)
             self._go_on(self._tried(partial(execute.begin, app, job)), end)
         else:
-            self._hand_over(partial(worker.perform, app, job), self._admit(job, replies.put))
+            self._hand_over(job, replies.put)
         try:
             reply: ReplyT | Crashed = replies.get(timeout=max(until - time.monotonic(), 0))
         except Empty:
@@ -89,7 +89,7 @@ class Workers:
         return reply
 
     def start(self, job: Job[Any]) -> None:
-        self._hand_over(partial(worker.perform, self._app(), job), self._admit(job, lambda _: None))
+        self._hand_over(job, lambda _: None)
 
     def capacity(self) -> int | None:
         return MAX_CALLS
@@ -116,7 +116,8 @@ class Workers:
             self._calls += calls
         return end
 
-    def _hand_over(self, work: Callable[[], object], end: _End) -> None:
+    def _hand_over(self, job: Job[Any], reply: _End) -> None:
+        work, end = partial(worker.perform, self._app(), job), self._admit(job, reply)
         try:
             self._threads.start(lambda: end(self._tried(work)))
         except Unavailable:
