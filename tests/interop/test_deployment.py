@@ -13,7 +13,7 @@ import pytest
 
 from oncegate.hosts.sample import sample_server
 from tests.support.deployment import STACK, emulated_account
-from tests.support.gateway import Client, eventually
+from tests.support.gateway import eventually
 from tests.support.programs import HOST_ARCHITECTURE, run
 
 pytestmark = pytest.mark.timeout(600)
@@ -87,13 +87,13 @@ def ok(response):
 
 @pytest.fixture(scope="module")
 def operator(stack):
-    with Client(stack.url, stack.operator_key) as operator:
+    with stack.client(stack.operator_key) as operator:
         yield operator
 
 
 @pytest.fixture(scope="module")
 def agent(stack, operator):
-    with Client(stack.url, ok(operator.post("/v1/admin/keys", json={"agent": "demo"}))["key"]) as agent:
+    with stack.client(ok(operator.post("/v1/admin/keys", json={"agent": "demo"}))["key"]) as agent:
         agent.await_listing("sample__echo", "checked__echo")
         yield agent
 
@@ -173,7 +173,7 @@ def test_a_task_is_claimed_and_swept(stack, agent, operator):
         operator.post("/v1/admin/tasks", json={"title": "Bill", "description": "Now", "assignee": "demo"})
     )
     claimed = ok(agent.post("/v1/wakes/claim", json={}))
-    with Client(stack.url, claimed["run_token"]) as running:
+    with stack.client(claimed["run_token"]) as running:
         assert running.follow("sample__echo", {"text": "within a run"})["status"] == "succeeded"
         ok(running.post(f"/v1/runs/{claimed['run_id']}/finish", json={"status": "succeeded"}))
     assert ok(operator.post("/v1/admin/sweep", json={}))["errors"] == 0
@@ -258,7 +258,7 @@ def test_deploying_again_keeps_the_key_and_deleting_keeps_the_data(stack, config
     assert "ONCEGATE_OPERATOR_KEY=" not in printed
     assert ok(operator.get("/v1/admin/config"))["version"] == 2
     assert stack.aws("s3").list_objects_v2(Bucket=stack.resource("Bucket"), Prefix="config/")["KeyCount"] == 1
-    with Client(stack.url, ok(operator.post("/v1/admin/keys", json={"agent": "other"}))["key"]) as other:
+    with stack.client(ok(operator.post("/v1/admin/keys", json={"agent": "other"}))["key"]) as other:
         eventually(lambda: other.get("/v1/calls").is_success)
 
     table, bucket = stack.resource("Table"), stack.resource("Bucket")

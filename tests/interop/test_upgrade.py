@@ -10,7 +10,6 @@ import pytest
 from oncegate.hosts.emulator.template import REGION, Template
 from oncegate.hosts.sample import sample_server
 from tests.support.deployment import STACK, emulated_account
-from tests.support.gateway import Client
 from tests.support.programs import HOST_ARCHITECTURE, ROOT, run
 
 RELEASE = "dd0dc9b"
@@ -36,8 +35,8 @@ def test_an_upgrade_takes_its_steps_and_all_that_was_stored_goes_on(tmp_path):
         config = {"upstreams": {"sample": sample}, "agents": {"demo": {"allow": ["*"]}}}
         deploy_the_release(stack, tmp_path, config)
         with (
-            Client(stack.url, stack.operator_key) as operator,
-            Client(stack.url, operator.post("/v1/admin/keys", json={"agent": "demo"}).json()["key"]) as agent,
+            stack.client(stack.operator_key) as operator,
+            stack.client(operator.post("/v1/admin/keys", json={"agent": "demo"}).json()["key"]) as agent,
         ):
             agent.await_listing("sample__send_invoice")
             done = agent.follow("sample__send_invoice", key="invoice-1")

@@ -12,6 +12,7 @@ from botocore.config import Config
 
 from oncegate.hosts.emulator import server
 from oncegate.hosts.emulator.template import REGION
+from tests.support.gateway import Client
 from tests.support.ministack import CERTIFICATE, ministack
 from tests.support.programs import run
 
@@ -29,6 +30,9 @@ class Deployment:
         self.https = running.enter_context(httpx.Client(verify=trust, trust_env=False, timeout=120))
         # The stack's own address names a host at AWS, so a relay on loopback stands in for it.
         self.url = running.enter_context(server.Server(server.listen(), self._relay)).url + "/live"
+
+    def client(self, key):
+        return Client(self.url, key, timeout=self.https.timeout)
 
     def make_deploy(self, config, *variables, status=0, **environment):
         (self.folder / "oncegate.yaml").write_text(json.dumps(config))

@@ -12,12 +12,12 @@ _ids = itertools.count(1)
 
 
 class Client(httpx.Client):
-    def __init__(self, url, key):
+    def __init__(self, url, key, timeout=60):
         headers = {"Authorization": f"Bearer {key}"}
         limits = httpx.Limits(max_connections=None)
         # `verify` only spares loading the certificates: everything here is plain HTTP on loopback.
         super().__init__(
-            base_url=url, headers=headers, timeout=120, limits=limits, trust_env=False, verify=False
+            base_url=url, headers=headers, timeout=timeout, limits=limits, trust_env=False, verify=False
         )
 
     def call(self, tool, arguments=None, key=None, **options):
@@ -29,10 +29,9 @@ class Client(httpx.Client):
         """The call document, once it no longer runs. On a busy machine a cold start outlasts any wait."""
         document = self.call(tool, arguments, key).json()
         assert "call_id" in document, document
-        while document["status"] == "running":
-            time.sleep(0.2)
-            document = self.get(f"/v1/calls/{document['call_id']}").json()
-        return document
+        if document["status"] != "running":
+            return document
+        return self.outcome(document["call_id"], past=("running",))
 
     def await_listing(self, *tools):
         """A new stack lists its upstreams on first need, and a call waits only so long for that."""
@@ -42,12 +41,12 @@ class Client(httpx.Client):
 
         eventually(lambda: listed() >= set(tools), patience_s=240)
 
-    def outcome(self, call_id):
-        """The call document, once the call has ended."""
+    def outcome(self, call_id, past=("running", "awaiting_approval")):
+        """The call document, once the call is past those states."""
 
         def ended():
             document = self.get(f"/v1/calls/{call_id}", params={"wait_ms": 5000}).json()
-            return document["status"] not in ("running", "awaiting_approval") and document
+            return document["status"] not in past and document
 
         return eventually(ended)
 
